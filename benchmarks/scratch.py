@@ -22,13 +22,13 @@ MaxCount = {NODES}
 slurm.autoscale = true
 skerry.scratch = on-request
 """
-# Each node reads what its neighbour wrote, past the page cache.
+# Each node reads what its neighbour wrote, past the page cache. Once is too short to time.
 FIO = f"""\
 mine=$1/part.$SLURM_PROCID next=$1/part.$(((SLURM_PROCID + $3) % {NODES}))
 fio="fio --name=$2 --bs=1M --size=256M --fallocate=none --output-format=json"
 case $2 in
 write) $fio --rw=write --filename=$mine --refill_buffers --end_fsync=1 ;;
-read) $fio --rw=read --filename=$next --direct=1 ;;
+read) $fio --rw=read --filename=$next --direct=1 --loops=4 ;;
 esac > /shared/fio.$2.$SLURM_PROCID
 """
 # Only what MooseFS cannot start without: where its master and its disk are, and who may mount.

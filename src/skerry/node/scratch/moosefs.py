@@ -38,6 +38,8 @@ _MOUNT_OPTIONS = (
     *("allow_other", "default_permissions", "nosuid", "nodev", "mfsnice=0", "mfsallowoomkiller"),
     # By default it would wait for room, or for a dead node, and such a call cannot be killed.
     *("mfserroronnospace", "mfserroronlostchunk", "mfstimeout=30"),
+    # By default it grows to 64 MiB a file, in fresh pages that cost more than the waits they save.
+    *(f"mfsreadaheadleng={2 << 20}", f"mfsreadaheadtrigger={2**32 - 1}"),
 )
 
 
