@@ -86,3 +86,34 @@ def test_tab_offers_what_the_server_has(user):
         done
     """
     assert user.run("bash", "-c", script).stdout == "tabbed\ntabbed\ntable\n"
+
+
+def test_tab_completes_the_programs_that_do_without_click(user):
+    job = user.skerry("submit", "--name", "tabbed", "--", "true").stdout.strip()
+    user.skerry("volume", "create", "tabular")
+    expected = {
+        "ksub --dep": "--dependency",
+        "ksub -Gw tab": job,
+        "ksub --dependency Failed : tab": job,
+        "ksub -Qa de": "default",
+        "ksub -G x --output = w": "wide",
+        "ksub --config --set-clustername l": "local",
+        "ksub --config tab": "",
+        "ksub -w tab": "the shell's files",
+        "datacopy.sh -d -p tab": "tabular",
+        "datacopy.sh -l tab": "the shell's files",
+        "datacopy.sh -r tab": "",
+    }
+    script = """
+        eval "$(skerry completion bash)"
+        compopt() { echo -n "the shell's files"; }
+        for line; do
+            COMP_WORDS=($line) COMPREPLY=()
+            COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+            $(complete -p $COMP_WORDS | awk '{ print $(NF - 1) }') $COMP_WORDS
+            echo "${COMPREPLY[@]}"
+        done
+    """
+    done = user.run("bash", "-c", script, "bash", *expected)
+    assert dict(zip(expected, done.stdout.splitlines(), strict=True)) == expected
+    assert not done.stderr

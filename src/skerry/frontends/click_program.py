@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import click
 
-from skerry.frontends.terminal import INTERRUPTED, run_command
+from skerry.frontends.terminal import INTERRUPTED, completion_variable, run_command
 
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
@@ -43,10 +43,6 @@ class Commands(click.Group):
                 formatter.write_dl(
                     [(name, each.get_short_help_str(200)) for name, each in found if each]
                 )
-
-
-def completion_variable(program: str) -> str:
-    return f"_{program.upper()}_COMPLETE"
 
 
 def run_program(name: str, group: click.Group) -> NoReturn:

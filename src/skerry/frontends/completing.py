@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import pairwise
 
 import click
@@ -23,6 +22,8 @@ from skerry.model.names import LOCAL_CLUSTER
 
 _Names = Callable[[click.Context], Iterable[str]]
 _NEWEST_JOBS = 500
+# The shell itself completes these.
+_PATHS = ("file", "dir")
 KINDS = (
     *("queues", "priorities", "budgets", "costmodels", "constraints", "usercontexts"),
     *("pv", "pvc", "clusterbudgets", "pools"),
@@ -73,8 +74,9 @@ class _Fish(_WholeWords, FishComplete):
 def equip(command: click.Command, words: Sequence[str], parent: str = "") -> None:
     """Only the commands among the words typed so far, since each must be imported."""
     for parameter in command.params:
-        if offer := _offer_for(parameter, f"{parent} {command.name}"):
-            parameter.shell_complete = offer  # type: ignore[method-assign, assignment]
+        subject = _subject_for(parameter, f"{parent} {command.name}")
+        if subject in _PATHS or subject in _SUBJECTS:
+            attach(parameter, subject)
     if isinstance(command, click.Group):
         context = click.Context(command)
         for name in set(command.list_commands(context)).intersection(words):
@@ -82,22 +84,29 @@ def equip(command: click.Command, words: Sequence[str], parent: str = "") -> Non
                 equip(inner, words, command.name or "")
 
 
-def _offer_for(
-    parameter: click.Parameter, command: str
-) -> Callable[[click.Context, str], list[CompletionItem]] | None:
-    is_option = isinstance(parameter, click.Option)
+def attach(parameter: click.Parameter, subject: str | Callable[[click.Context], str]) -> None:
+    """A function chooses the subject by the flags that were given."""
+
+    def offer(context: click.Context, typed: str) -> list[CompletionItem]:
+        chosen = subject(context) if callable(subject) else subject
+        if chosen in _PATHS:
+            return [CompletionItem(typed, chosen)]
+        return _matching(_SUBJECTS[chosen], context, typed) if chosen in _SUBJECTS else []
+
+    parameter.shell_complete = offer  # type: ignore[method-assign, assignment]
+
+
+def _subject_for(parameter: click.Parameter, command: str) -> str:
     shown = (parameter.metavar or parameter.name or "").upper()
     if "FILE" in shown or "DIR" in shown or shown == "PATH":
-        return lambda _, typed: [CompletionItem(typed, "dir" if shown == "DIR" else "file")]
+        return "dir" if shown == "DIR" else "file"
     if "--after" in parameter.opts:
-        return partial(_matching, _dependencies)
+        return "dependency"
     if "JOB" in shown.replace("_", " ").replace(".", " ").split():
-        subject = "job"
-    elif is_option:
-        subject = max(parameter.opts, key=len).lstrip("-") if parameter.name != "section" else ""
-    else:
-        subject = _subject_of(command) if shown == "NAME" else shown.lower()
-    return partial(_matching, _SUBJECTS[subject]) if subject in _SUBJECTS else None
+        return "job"
+    if isinstance(parameter, click.Option):
+        return max(parameter.opts, key=len).lstrip("-") if parameter.name != "section" else ""
+    return _subject_of(command) if shown == "NAME" else shown.lower()
 
 
 def _subject_of(command: str) -> str:
@@ -131,7 +140,8 @@ def _dependencies(context: click.Context) -> list[str]:
 def _clusters(context: click.Context) -> list[str]:
     api = ClusterApi()
     names = [each["name"] for each in api.clusters()] + [each["name"] for each in api.attachments()]
-    return [*names, LOCAL_CLUSTER] if "--pool" in _flags(context) else names
+    is_for_jobs = _flags(context) & {"--pool", "--set-clustername"}
+    return [*names, LOCAL_CLUSTER] if is_for_jobs else names
 
 
 def _flags(context: click.Context) -> set[str]:
@@ -159,6 +169,7 @@ def _kinds(context: click.Context) -> Sequence[str]:
 
 _SUBJECTS: dict[str, _Names] = {
     "job": _jobs,
+    "dependency": _dependencies,
     "cluster": _clusters,
     "pool": _pools,
     "node": _nodes,

@@ -6,6 +6,7 @@ import subprocess
 
 from skerry.client import volume_copy
 from skerry.formats.ksubrc import ksubrc_path, load_ksubrc
+from skerry.frontends.argparse_program import complete_if_asked
 from skerry.frontends.terminal import connect, note, run_command, warn
 from skerry.model.errors import BadInput, SkerryError
 from skerry.model.quantities import format_memory
@@ -40,7 +41,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _copy() -> int:
-    options = _parser().parse_args()
+    parser = _parser()
+    complete_if_asked(parser, {"--local": "file", "--pvc": "volume"})
+    options = parser.parse_args()
     if not (options.local and options.remote):
         raise BadInput("-l and -r each need a path; `-r .` is the whole volume")
     if options.keep:

@@ -29,6 +29,10 @@ def connect() -> Api:
     return Api(on_pause=note)
 
 
+def completion_variable(program: str) -> str:
+    return f"_{program.upper().replace('.', '_')}_COMPLETE"
+
+
 def run_command(program: str, command: Callable[[], int]) -> NoReturn:
     restart_in_utf8()
     for stream in ("stdout", "stderr"):

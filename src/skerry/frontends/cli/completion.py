@@ -5,10 +5,10 @@ import os
 import click
 from click.shell_completion import get_completion_class
 
-from skerry.frontends.click_program import completion_variable
+from skerry.frontends.terminal import completion_variable
 
 _SHELLS = ("bash", "zsh", "fish")
-_PROGRAMS = ("skerry", "cyclecloud", "azslurm")
+_PROGRAMS = ("skerry", "cyclecloud", "azslurm", "ksub", "datacopy.sh")
 
 
 @click.command()
@@ -16,7 +16,7 @@ _PROGRAMS = ("skerry", "cyclecloud", "azslurm")
 def completion(shell: str | None) -> None:
     """Print the script with which Tab completes commands, flags and names.
 
-    It covers skerry, cyclecloud and azslurm. The default is your own shell.
+    It covers skerry, cyclecloud, azslurm, ksub and datacopy.sh. The default is your own shell.
 
     \b
     Examples:

@@ -3,6 +3,7 @@
 import argparse
 
 from skerry import __version__
+from skerry.frontends.argparse_program import complete_if_asked
 
 _USAGE = """ksub [--dependency TYPE:JOB] [-n NAMESPACE] [-w] [--] SCRIPT [ARGUMENT ...]
        ksub -G|-Gw|-Ga JOB [--output=wide|describe]
@@ -40,10 +41,13 @@ _MODES_OF = {
     **dict.fromkeys(CONFIG_OPTIONS, ("config",)),
 }
 _OPERANDS = {"submit": "a script", "G": "a job", "L": "a job or a task", "T": "a job"}
+_TAB_VALUES = {"--dependency": "dependency", "--set-clustername": "cluster"}
+_TAB_OPERANDS = {"": "file", "-G": "job", "-L": "job", "-T": "job", "-Q": "queue", "--config": ""}
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
     parser = _parser()
+    complete_if_asked(parser, _TAB_VALUES, _TAB_OPERANDS)
     split = argv.index("--") if "--" in argv else len(argv)
     options = parser.parse_intermixed_args(argv[:split])
     options.operands += argv[split + 1 :]
