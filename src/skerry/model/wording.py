@@ -23,6 +23,11 @@ def printable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+def defanged(text: str, most: int) -> str:
+    """For a stranger's text, which must neither steer a terminal nor pass for several lines."""
+    return "".join(each if each.isprintable() else "?" for each in text[:most])
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     import difflib  # Only mistakes pay for this import.
 

@@ -21,7 +21,7 @@ from skerry.clusters.providers.remote import parcels
 from skerry.clusters.providers.remote.agent import wire
 from skerry.clusters.providers.remote.bulletin import Bulletin
 from skerry.clusters.providers.remote.files import GatewayFiles, Post
-from skerry.clusters.providers.remote.roster import Member, Refused, Roster
+from skerry.clusters.providers.remote.roster import NONSENSE, Member, Refused, Roster
 from skerry.clusters.providers.remote.seats import Seats
 from skerry.home import Home
 from skerry.model.errors import SkerryError
@@ -167,7 +167,7 @@ class Listener:
             yield
         except SkerryError as error:
             _log.warning("%s", error)
-        except (OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
+        except (OSError, *NONSENSE):
             pass  # It has hung up, or is no node of ours. A node connects again.
         finally:
             if writer not in self._lent:

@@ -12,11 +12,16 @@ from typing import Any
 from skerry.clusters.providers.remote import seats
 from skerry.clusters.providers.remote.agent import wire
 from skerry.clusters.providers.remote.seats import Seat, Seats
+from skerry.model.wording import defanged
 
 LOST_SECONDS = 120.0
 # Nobody waits longer for a node to take the news.
 _LAG_SECONDS = 15.0
 _MAX_LOG_BYTES = 32 << 20
+_MAX_DETAIL_LENGTH = 1000
+_MAX_NOTICE_SECONDS = 86_400.0
+# What a message of the wrong shape raises.
+NONSENSE = (ValueError, LookupError, TypeError, ArithmeticError, RecursionError)
 
 
 class Refused(Exception):
@@ -70,17 +75,17 @@ class Roster:
         member = self.members.get(key) or self._enter(key, seat)
         member.heard_at = self._clock()
         if trouble := hello.get("trouble"):
-            self._fail(key, str(trouble))
+            self._fail(key, _detail(trouble))
         return member
 
     def hear(self, member: Member, message: Mapping[str, Any]) -> None:
         member.heard_at = self._clock()
         if "log" in message:
-            self._extend_log(member, int(message["at"]), base64.b64decode(message["log"]))
+            self._extend_log(member, max(0, int(message["at"])), base64.b64decode(message["log"]))
         if "status" in message:
             self._take_status(member, message["status"])
         if "applied" in message:
-            member.applied = int(message["applied"])
+            member.applied = min(max(0, int(message["applied"])), member.sent)
         if "prepared" in message:
             member.awaits = member.sent
 
@@ -166,11 +171,16 @@ class Roster:
             return
         if status["state"] not in ("booting", "ready", "failed"):
             raise ValueError("no such state")
-        report = seat.report._replace(state=status["state"], detail=str(status["detail"])[:1000])
+        report = seat.report._replace(state=status["state"], detail=_detail(status["detail"]))
         if status["was_ready"] and not report.ready_at:
             report = report._replace(ready_at=time.time())
         if status["evicts_in"] is not None and not report.evicts_at:
-            report = report._replace(evicts_at=time.time() + float(status["evicts_in"]))
+            notice = min(max(0.0, float(status["evicts_in"])), _MAX_NOTICE_SECONDS)
+            report = report._replace(evicts_at=time.time() + notice)
         member.seat = member.seat._replace(report=report)
         self._store.update(member.key, **report._asdict())
         self._store.drop_order(member.key)
+
+
+def _detail(said: object) -> str:
+    return defanged(" ".join(str(said).split()), _MAX_DETAIL_LENGTH)
