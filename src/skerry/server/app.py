@@ -25,6 +25,8 @@ def create_app(services: Services) -> FastAPI:
         # These pages load their scripts from the internet.
         docs_url=None,
         redoc_url=None,
+        # A server inherits the environment of any command, and must not report where that says.
+        telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
         dependencies=[DENY_BY_DEFAULT],
         max_body_size=MAX_REQUEST_BYTES,
         generate_unique_id_function=lambda route: route.name,

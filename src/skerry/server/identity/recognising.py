@@ -12,7 +12,9 @@ from skerry.store.users import User
 
 
 def by_uid(services: Services, uid: int) -> Person:
-    if uid in (0, os.getuid()):
+    if uid == os.getuid():
+        return Person(services.user, uid, is_admin=True)  # Asking may mean a trip to LDAP.
+    if uid == 0:
         return Person(user_name(uid), uid, is_admin=True)
     if not services.sharing:
         # Only somebody with the owner's access to files gets this far. No row has this id.
