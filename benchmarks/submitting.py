@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from harness.bare_server import client_of_bare_server
 from harness.homes import new_home
 from harness.measuring import (
     BIN,
@@ -51,14 +52,9 @@ def rate(submit: Callable[[Client], list[SubmittedJob]]) -> float:
     return JOBS / seconds
 
 
-def synced_writes() -> float:
-    """What the disk allows anything that acknowledges one write at a time."""
-    with open("synced", "wb", buffering=0) as file:
-        start = time.perf_counter()
-        for _ in range(JOBS):
-            file.write(bytes(4096))
-            os.fdatasync(file.fileno())
-        return JOBS / (time.perf_counter() - start)
+def bare_rate() -> float:
+    with client_of_bare_server() as client:
+        return JOBS / timed(one_by_one, client)[0]
 
 
 def link_milliseconds() -> float:
@@ -94,11 +90,11 @@ def idle_milliseconds() -> float:
 def measure() -> Iterator[Row]:
     with new_home():
         Client().submit(no_op()).result()
-        sides = (partial(rate, one_by_one), partial(rate, together), synced_writes)
-        singly, in_sets, writes = in_turns(sized(2, 5), *sides)
-        disk = Sample(writes, "writes/s", "A loop of `fdatasync`")
+        sides = (partial(rate, one_by_one), partial(rate, together), bare_rate)
+        singly, in_sets, bare = in_turns(sized(2, 5), *sides)
+        ceiling = Sample(bare, "jobs/s", "A server that only stores each")
         measure = f"{JOBS:,} jobs from a loop of `client.submit`"
-        yield row(measure, Sample(singly, "jobs/s"), disk, at_least(500, "jobs/s"))
+        yield row(measure, Sample(singly, "jobs/s"), ceiling, at_least(500, "jobs/s"))
         measure = "The same through `client.submit_together`"
         yield row(measure, Sample(in_sets, "jobs/s"), target=at_least(500, "jobs/s"))
         links = Sample([link_milliseconds() for _ in range(TURNS)], "ms")
