@@ -106,5 +106,5 @@ def measure() -> Iterator[Row]:
         yield row("`ksub SCRIPT`", Sample(ours, "ms"), peer, at_most(8))
         idle = Sample([idle_milliseconds()], "ms")
         yield row(
-            f"CPU of a server that is idle for {IDLE_SECONDS} s", idle, None, at_most(0, "ms")
+            f"CPU of a server that is idle for {IDLE_SECONDS} s", idle, None, at_most(2, "ms")
         )

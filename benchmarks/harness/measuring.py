@@ -65,8 +65,9 @@ def require_program(program: str, package: str) -> None:
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:
-    stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
-    return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
+    """Of the threads that still live. `stat` counts in ticks, so any work may round up to 10 ms."""
+    files = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
 
 def peak_megabytes(pid: int) -> float:
