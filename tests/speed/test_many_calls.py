@@ -1,7 +1,9 @@
 """Many jobs in one call, and many calls on one connection."""
 
+import asyncio
 import math
 import os
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -14,6 +16,7 @@ from skerry.client.sdk.encoding import encode_job
 from skerry.client.transport import Call
 from skerry.client.units import unit_job
 from skerry.model.limits import MAX_LOG_CHUNK_BYTES
+from skerry.server import job_sets
 from support.sdk import client_of, shell
 
 
@@ -84,3 +87,20 @@ def test_a_log_is_followed_a_bounded_piece_at_a_time(shared_user):
     job = JobRef(shared_user.submit(f"head -c {size} /dev/zero"))
     sizes = [*map(len, follow_log(shared_user.api, job, 0, None, None, print))]
     assert (sum(sizes), max(sizes) <= MAX_LOG_CHUNK_BYTES) == (size, True)
+
+
+@pytest.mark.parametrize("holder", ["work", "release"])
+@pytest.mark.parametrize("nesting", [None, "parallel", "sequence"])
+def test_only_a_set_that_may_be_large_lets_other_work_in_while_it_is_read(holder, nesting):
+    unit = {"command": ["true"]}
+    plan = {"work": unit, holder: {nesting: [unit]} if nesting else unit}
+    requests = [unit_job({"workdir": "/"}, each) for each in ({"work": unit}, plan)]
+
+    async def other_work_had_a_turn():
+        other_began = asyncio.get_running_loop().create_future()
+        asyncio.get_running_loop().call_soon(other_began.set_result, None)
+        with suppress(BadInput):  # A release is one unit, but that is known only once it is read.
+            await job_sets.read(requests)
+        return other_began.done()
+
+    assert asyncio.run(other_work_had_a_turn()) == bool(nesting)

@@ -1,5 +1,6 @@
 """Submitting several jobs in one commit. A refusal's field starts with its job's position."""
 
+import asyncio
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,14 +18,27 @@ from skerry.store import jobs
 from skerry.store.jobs import Job
 from skerry.store.unit_changes import NewUnits
 
+_NESTING = {"parallel", "sequence", "reduction"}
+
 
 class Member(NamedTuple):
     spec: JobSpec
     work: NewUnits | None = None
 
 
-def read(requests: Sequence[Mapping[str, Any]]) -> list[Member]:
-    """It reads nothing of the server's, and so can have a thread."""
+async def read(requests: Sequence[Mapping[str, Any]]) -> list[Member]:
+    """A thread only where it may take long: trading the GIL with the engine slows both."""
+    if any(map(_may_have_many_units, requests)):
+        return await asyncio.to_thread(_read, requests)
+    return _read(requests)
+
+
+def _may_have_many_units(fields: Mapping[str, Any]) -> bool:
+    parts = plan.values() if isinstance(plan := fields.get("plan"), dict) else ()
+    return any(isinstance(part, dict) and part.keys() & _NESTING for part in parts)
+
+
+def _read(requests: Sequence[Mapping[str, Any]]) -> list[Member]:
     members = []
     for position, fields in enumerate(requests):
         with _at(position):

@@ -1,6 +1,5 @@
 """The route for submitting several jobs at once."""
 
-import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body
@@ -26,7 +25,7 @@ async def submit_jobs(
 
     If one is refused, none is submitted, and `field` starts with that one's position.
     """
-    members = await asyncio.to_thread(job_sets.read, jobs)
+    members = await job_sets.read(jobs)
     brought = [remote_jobs.brought_here(services, person, spec) for spec, _ in members]
     members = [each._replace(spec=spec) for each, (spec, _) in zip(members, brought, strict=True)]
     made = job_sets.submit(services, members, idempotency_key, person.name)
