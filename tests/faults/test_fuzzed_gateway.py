@@ -34,10 +34,10 @@ def hello_of(seats, key, directory):
 
 
 def joined(roster, hello):
-    member, told = roster.admit(hello, "10.0.0.1"), []
+    member = roster.admit(hello, "10.0.0.1")
     member.is_listed = True
-    roster.connect(member, told.append)
-    return member, told
+    roster.connect(member, lambda line: None)
+    return member
 
 
 def check_record(seats, key):
@@ -53,7 +53,7 @@ def check_record(seats, key):
 def test_seeded_changes_to_messages(seats, tmp_path):
     chance, roster = random.Random(SEED), Roster(seats)
     for number in range(600 * ROUNDS):
-        member, _ = joined(roster, hello_of(seats, key := f"n{number}", tmp_path))
+        member = joined(roster, hello_of(seats, key := f"n{number}", tmp_path))
         roster.spread(1, lambda since: {})
         message = mutations.tree(chance, chance.choice(MESSAGES))
         with suppress(*NONSENSE):
@@ -80,7 +80,7 @@ def test_seeded_changes_to_a_hello(seats, tmp_path):
 
 def test_a_failure_is_heard_even_if_its_reason_is_not_text(seats, tmp_path):
     roster, reason = Roster(seats), os.fsdecode(b"caf\xe9.sh exited\nwith \x1b[2J1")
-    member, _ = joined(roster, hello_of(seats, "a", tmp_path))
+    member = joined(roster, hello_of(seats, "a", tmp_path))
     roster.hear(member, {"status": STATUS | {"state": "failed", "detail": reason}})
     roster.admit(hello_of(seats, "b", tmp_path) | {"trouble": reason}, "10.0.0.2")
     assert {report[:2] for report in seats.reports().values()} == {

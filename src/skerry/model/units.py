@@ -19,6 +19,10 @@ class Files(Request):
     exclude: list[Pattern] = Field(default_factory=list)
 
 
+# The fields of a Work that hold more work.
+NESTING_FIELDS = frozenset({"parallel", "sequence", "reduction"})
+
+
 class Work(Request):
     """One unit, or with `parallel` or `sequence` a number of them."""
 
@@ -54,7 +58,7 @@ class Work(Request):
                 raise BadInput("a reduction needs parallel or sequence beside it")
         elif self.parallel is not None and self.sequence is not None:
             raise BadInput("work is parallel or a sequence, not both")
-        elif stray := self.model_fields_set - {"parallel", "sequence", "reduction"}:
+        elif stray := self.model_fields_set - NESTING_FIELDS:
             raise BadInput(f"only a unit has {min(stray)}, and this is a number of units")
         return self
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from skerry.model.errors import BadInput, DiskFull, SkerryError
 from skerry.model.spec import JobSpec
-from skerry.model.units import UnitJob, validated
+from skerry.model.units import NESTING_FIELDS, UnitJob, validated
 from skerry.model.wording import listing
 from skerry.server import operations, unit_operations
 from skerry.server.operations import Admitted
@@ -17,8 +17,6 @@ from skerry.server.services import Services
 from skerry.store import jobs
 from skerry.store.jobs import Job
 from skerry.store.unit_changes import NewUnits
-
-_NESTING = {"parallel", "sequence", "reduction"}
 
 
 class Member(NamedTuple):
@@ -35,7 +33,7 @@ async def read(requests: Sequence[Mapping[str, Any]]) -> list[Member]:
 
 def _may_have_many_units(fields: Mapping[str, Any]) -> bool:
     parts = plan.values() if isinstance(plan := fields.get("plan"), dict) else ()
-    return any(isinstance(part, dict) and part.keys() & _NESTING for part in parts)
+    return any(isinstance(part, dict) and part.keys() & NESTING_FIELDS for part in parts)
 
 
 def _read(requests: Sequence[Mapping[str, Any]]) -> list[Member]:
