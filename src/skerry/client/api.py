@@ -225,8 +225,8 @@ def submitter_context() -> dict[str, Any]:
     except FileNotFoundError:
         raise BadInput("the current directory has been deleted") from None
     # os.umask would have to change it, under other threads' feet.
-    with open("/proc/self/status", "rb") as status:
-        umask = next(int(line[6:], 8) for line in status if line.startswith(b"Umask:"))
+    with open("/proc/self/status", "rb", buffering=0) as status:
+        umask = int(status.read(256).partition(b"\nUmask:")[2].split()[0], 8)
     return {"workdir": workdir, "umask": umask, "submitter_env": submitter_environment()}
 
 

@@ -44,8 +44,10 @@ def create(db: Connection, job: int, work: NewUnits, now: float) -> None:
     db.execute("INSERT INTO unit_jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (job, *terms, *status))
     flow.insert(work.graph)
     flow.add_outputs(work.graph.outputs)
-    deadlines.start_timeout(db, job, now)
-    deadlines.keep_open(db, job, now)
+    if plan.timeout_seconds:
+        deadlines.start_timeout(db, job, now)
+    if plan.open_seconds:
+        deadlines.keep_open(db, job, now)
 
 
 class UnitChanges:

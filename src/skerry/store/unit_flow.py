@@ -51,7 +51,8 @@ class UnitFlow:
         for gate, members in enumerate(graph.gates, base):
             db.execute("INSERT INTO gates VALUES (?, ?, 0)", (job, gate))
             self._append(gate, members)
-        self._recount(base)
+        if graph.gates:
+            self._recount(base)
         db.executemany(
             "INSERT OR IGNORE INTO unit_directories VALUES (?, ?, ?)",
             ((job, *directory) for directory in graph.directories),
