@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from skerry.client import units
 from skerry.client.api import Api, JobRef
 from skerry.client.resources import ResourceApi
 from skerry.client.users import UsersApi
@@ -54,6 +55,19 @@ def test_users_can_open_nothing_of_the_servers(team):
     assert all(path.exists() for path in paths)
     assert found + team.bob.run("cat", *paths, code=1).stdout == ""
     assert team.bob.run("cat", *paths, code=1).stderr.count("Permission denied") == len(paths)
+
+
+def test_the_sdks_jobs_are_their_submitters_and_an_outsiders_are_refused(team, monkeypatch):
+    def submit(member):
+        with member.acting():
+            spec = {"workdir": str(member.cwd), "starts_cancelled": True}
+            return units.UnitsApi().submit_units(spec, {"work": {"command": ["true"]}})["job"]
+
+    monkeypatch.setattr(units, "new_key", lambda: "0" * 32)
+    for member in (team.alice, team.bob):
+        assert submit(member)["submitted_by"] == member.name
+    with pytest.raises(NotAllowed, match="is not a user of this shared server"):
+        submit(team.outsider("eve"))
 
 
 def test_an_admin_adds_users_and_names_other_admins(team):

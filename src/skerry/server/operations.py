@@ -48,7 +48,7 @@ def consider(services: Services, spec: JobSpec, key: str | None, user: str) -> A
 
 
 def made_earlier(services: Services, spec: JobSpec, key: str | None) -> Job | None:
-    earlier = jobs.by_submission_key(services.db, key) if key else None
+    earlier = services.submitted_with(key) if key else None
     if earlier and jobs.spec(services.db, earlier.id) != spec:
         raise BadInput(f"the idempotency key was used for a different job, {earlier.name}")
     return earlier
@@ -200,7 +200,7 @@ def admit_spec(services: Services, spec: JobSpec, user: str) -> list[str]:
     if spec.cluster != names.LOCAL_CLUSTER:
         warnings += services.slurm.admit(spec)
     else:
-        paths = volumes.paths(services.db, services.home)
+        paths = volumes.paths(services.db, services.home) if spec.mounts else {}
         warnings += admit(spec, services.engine.offer(spec), paths)
     if queue.budget:
         services.gate.check_affordable(spec, queue.budget)

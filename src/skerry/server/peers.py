@@ -33,13 +33,13 @@ class PeerProtocol(H11Protocol):
             ends = [transport.get_extra_info(end) for end in ("peername", "sockname")]
             finder = cache(partial(loopback.uid_at, *ends))
             self.app_state = {**self.app_state, FIND_LOOPBACK_UID: finder}
-        self._patience = self.loop.call_later(_FIRST_REQUEST_SECONDS, self._drop_if_silent)
+        self.patience = self.loop.call_later(_FIRST_REQUEST_SECONDS, self._drop_if_silent)
         _connections[self._peer] += 1
         if _connections[self._peer] > _MAX_CONNECTIONS_PER_PEER:
             transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._patience.cancel()
+        self.patience.cancel()
         _connections[self._peer] -= 1
         if not _connections[self._peer]:
             del _connections[self._peer]

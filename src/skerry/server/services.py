@@ -62,6 +62,12 @@ class Services:
     def db(self) -> Connection:
         return self.ledger.db
 
+    def submitted_with(self, key: str) -> Job | None:
+        """A job in a store that has since been replaced must not be acknowledged."""
+        if job := jobs.by_submission_key(self.db, key):
+            self.ledger.check_in_place()
+        return job
+
     def reload(self, job: Job) -> Job:
         if current := jobs.by_id(self.db, job.id):
             return current

@@ -20,6 +20,7 @@ from skerry.server.identity import auditing
 from skerry.server.identity.door import Door
 from skerry.server.peers import PeerProtocol
 from skerry.server.services import Services
+from skerry.server.shortcut import ShortcutProtocol
 from skerry.store import audit, volumes
 
 _HOME_CHECK_SECONDS = 60.0
@@ -32,7 +33,7 @@ class _EventDrivenServer(uvicorn.Server):
     def __init__(self, services: Services, lock: int, on_ready: Callable[[], None]) -> None:
         config = uvicorn.Config(
             Door(create_app(services), services),
-            http=PeerProtocol,
+            http=partial(ShortcutProtocol, services),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_config=None,

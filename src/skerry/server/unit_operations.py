@@ -6,20 +6,40 @@ import os
 import sys
 
 import skerry
-from skerry.model import limits, names
+from skerry.model import limits, names, views
 from skerry.model.errors import BadInput, WrongState
 from skerry.model.spec import JobSpec
 from skerry.model.states import Role, State
-from skerry.model.units import UnitJob, Work
+from skerry.model.units import UnitJob, Work, validated
 from skerry.model.wording import printable, quoted
 from skerry.policy import unit_graph
 from skerry.policy.unit_graph import Graph
-from skerry.server import operations
+from skerry.server import operations, remote_jobs, rendering
+from skerry.server.identity.person import Person
 from skerry.server.operations import Admitted
 from skerry.server.services import Services
-from skerry.store import jobs, units
+from skerry.store import units
 from skerry.store.jobs import Job
 from skerry.store.unit_changes import NewUnits
+
+# Up to this size, a job is read faster than a thread could be asked to.
+SMALL_JOB_BYTES = 64 << 10
+
+
+def read(fields: object) -> tuple[UnitJob, NewUnits]:
+    request = validated(UnitJob, fields)
+    return request, flatten(request)
+
+
+def receive(
+    services: Services, person: Person, request: UnitJob, work: NewUnits, key: str | None
+) -> views.Receipt:
+    """Submit what has been read. `key` is as the person gave it."""
+    spec, remarks = remote_jobs.brought_here(services, person, request.job)
+    request = request.model_copy(update={"job": spec})
+    own_key = person.own_key(key) if key else None
+    job, warnings = submit(services, request, own_key, person.name, work)
+    return {"job": rendering.job_view(job), "warnings": remarks + warnings}
 
 
 def submit(
@@ -46,7 +66,7 @@ def consider(
 ) -> Admitted | Job:
     """Raise if it can never run. A key seen before gives the job that it made then."""
     spec, graph = operations.completed(services, spec), work.graph
-    if key and (earlier := jobs.by_submission_key(services.db, key)):
+    if key and (earlier := services.submitted_with(key)):
         terms = units.terms(services.db, earlier.id)
         if not terms or terms.digest != work.digest:
             raise BadInput(f"the idempotency key was used for a different job, {earlier.name}")

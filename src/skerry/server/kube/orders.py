@@ -62,7 +62,7 @@ def _tie_up(services: Services, order: Order) -> None:
     }
     # No header can hold a line end, so no client's own key is like this.
     key = f"kube\n{order['uid']}"
-    if earlier := jobs.by_submission_key(services.db, key):
+    if earlier := services.submitted_with(key):
         tie["job"], tie["refusal"] = earlier.id, None
     elif order["action"] == "submit":
         try:

@@ -44,7 +44,7 @@ async def submit_job(
     if (
         spec.sbatch
         and spec.cluster != LOCAL_CLUSTER
-        and not (idempotency_key and jobs.by_submission_key(services.db, idempotency_key))
+        and not (idempotency_key and services.submitted_with(idempotency_key))
     ):
         await services.slurm.try_script(spec, person.name)
     job, warnings = operations.submit(services, spec, idempotency_key, person.name)

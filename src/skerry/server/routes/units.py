@@ -11,22 +11,19 @@ from pydantic import SkipValidation
 from skerry.model import limits, views
 from skerry.model.errors import NotFound
 from skerry.model.states import FINAL_STATES
-from skerry.model.units import UnitJob, Work, validated
+from skerry.model.units import UnitJob, Work
 from skerry.model.wording import printable, quoted
-from skerry.server import remote_jobs, rendering, unit_operations, uploads
+from skerry.server import rendering, unit_operations, uploads
 from skerry.server.access import ANY_USER, JOB_OWNER
-from skerry.server.identity.person import Person
 from skerry.server.routes.jobs import IdempotencyKey, KeyHeader, get_job
-from skerry.server.services import Identity, NamedJob, Services, Wait, WithServices
-from skerry.store import jobs, tasks, units
+from skerry.server.services import Identity, NamedJob, Wait, WithServices
+from skerry.store import tasks, units
 from skerry.store.jobs import Job
-from skerry.store.unit_changes import NewUnits
 
 router = APIRouter(tags=["work units"])
 
 UploadKey = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Chosen at random.")]
 _PAGE_OUTCOMES, _PAGE_BYTES = 5000, 4 << 20
-_SMALL_JOB_BYTES = 64 << 10
 
 
 @router.post("/unit-jobs", status_code=201, dependencies=[ANY_USER])
@@ -34,26 +31,13 @@ async def submit_unit_job(
     request: Request, body: Annotated[UnitJob, SkipValidation], idempotency_key: KeyHeader = None
 ) -> views.Receipt:
     """Answers once the job is on disk."""
-    # Programs call this in loops, and each of FastAPI's dependencies would add a twentieth.
+    # server/shortcut.py does the same without this route, so no check may be added only here.
     services, person = request.app.state.services, request.state.person
-    key = person.own_key(idempotency_key) if idempotency_key else None
-    if len(await request.body()) > _SMALL_JOB_BYTES:
-        return _submit(services, person, *await asyncio.to_thread(_read, body), key)
-    return _submit(services, person, *_read(body), key)
-
-
-def _read(fields: object) -> tuple[UnitJob, NewUnits]:
-    request = validated(UnitJob, fields)
-    return request, unit_operations.flatten(request)
-
-
-def _submit(
-    services: Services, person: Person, request: UnitJob, work: NewUnits, key: str | None
-) -> views.Receipt:
-    spec, remarks = remote_jobs.brought_here(services, person, request.job)
-    request = request.model_copy(update={"job": spec})
-    job, warnings = unit_operations.submit(services, request, key, person.name, work)
-    return {"job": rendering.job_view(job), "warnings": remarks + warnings}
+    if len(await request.body()) > unit_operations.SMALL_JOB_BYTES:
+        read = await asyncio.to_thread(unit_operations.read, body)
+    else:
+        read = unit_operations.read(body)
+    return unit_operations.receive(services, person, *read, idempotency_key)
 
 
 @router.put("/uploads/{key}", dependencies=[ANY_USER])
@@ -71,11 +55,12 @@ async def upload_part(
 @router.post("/uploads/{key}/unit-job", status_code=201, dependencies=[ANY_USER])
 async def submit_upload(services: WithServices, person: Identity, key: UploadKey) -> views.Receipt:
     """Submit what was uploaded. The key is also the idempotency key."""
-    if earlier := jobs.by_submission_key(services.db, person.own_key(key)):
+    if earlier := services.submitted_with(person.own_key(key)):
         return {"job": rendering.job_view(earlier), "warnings": []}
     try:
-        read = await asyncio.to_thread(lambda: _read(uploads.read(services.home, person, key)))
-        return _submit(services, person, *read, person.own_key(key))
+        fields = await asyncio.to_thread(uploads.read, services.home, person, key)
+        read = await asyncio.to_thread(unit_operations.read, fields)
+        return unit_operations.receive(services, person, *read, key)
     finally:
         uploads.remove(services.home, person, key)
 
