@@ -92,9 +92,9 @@ def measure() -> Iterator[Row]:
         Client().submit(no_op()).result()
         sides = (partial(rate, one_by_one), partial(rate, together), bare_rate)
         singly, in_sets, bare = in_turns(sized(2, 5), *sides)
-        ceiling = Sample(bare, "jobs/s", "A server that only stores each")
+        bare_peer = Sample(bare, "jobs/s", "A server that only stores each")
         measure = f"{JOBS:,} jobs from a loop of `client.submit`"
-        yield row(measure, Sample(singly, "jobs/s"), ceiling, at_least(500, "jobs/s"))
+        yield row(measure, Sample(singly, "jobs/s"), bare_peer, at_least(500, "jobs/s"))
         measure = "The same through `client.submit_together`"
         yield row(measure, Sample(in_sets, "jobs/s"), target=at_least(500, "jobs/s"))
         links = Sample([link_milliseconds() for _ in range(TURNS)], "ms")

@@ -1,4 +1,4 @@
-"""The least that could take the SDK's jobs durably: it checks nothing, and runs nothing."""
+"""The least that a FastAPI server could do to keep the SDK's jobs: no checks, and no runs."""
 
 import json
 import os
