@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from skerry.model.errors import BadInput, DiskFull, SkerryError
 from skerry.model.spec import JobSpec
-from skerry.model.units import NESTING_FIELDS, UnitJob, validated
+from skerry.model.units import NESTING_FIELDS, validated
 from skerry.model.wording import listing
 from skerry.server import operations, unit_operations
 from skerry.server.operations import Admitted
@@ -41,8 +41,7 @@ def _read(requests: Sequence[Mapping[str, Any]]) -> list[Member]:
     for position, fields in enumerate(requests):
         with _at(position):
             if "plan" in fields:
-                request = validated(UnitJob, fields)
-                members.append(Member(request.job, unit_operations.flatten(request)))
+                members.append(Member(*unit_operations.read(fields)))
             else:
                 members.append(Member(validated(JobSpec, fields)))
             if members[-1].spec.sbatch:

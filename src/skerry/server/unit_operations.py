@@ -26,31 +26,24 @@ from skerry.store.unit_changes import NewUnits
 SMALL_JOB_BYTES = 64 << 10
 
 
-def read(fields: object) -> tuple[UnitJob, NewUnits]:
+def read(fields: object) -> tuple[JobSpec, NewUnits]:
     request = validated(UnitJob, fields)
-    return request, flatten(request)
+    return request.job, flatten(request)
 
 
 def receive(
-    services: Services, person: Person, request: UnitJob, work: NewUnits, key: str | None
+    services: Services, person: Person, spec: JobSpec, work: NewUnits, key: str | None
 ) -> views.Receipt:
     """Submit what has been read. `key` is as the person gave it."""
-    spec, remarks = remote_jobs.brought_here(services, person, request.job)
-    request = request.model_copy(update={"job": spec})
+    spec, remarks = remote_jobs.brought_here(services, person, spec)
     own_key = person.own_key(key) if key else None
-    job, warnings = submit(services, request, own_key, person.name, work)
-    return {"job": rendering.job_view(job), "warnings": remarks + warnings}
-
-
-def submit(
-    services: Services, request: UnitJob, key: str | None, user: str, work: NewUnits | None = None
-) -> tuple[Job, list[str]]:
-    """Return the job and its warnings. `work` is the request, if it has been flattened already."""
-    considered = consider(services, request.job, work or flatten(request), key, user)
+    considered = consider(services, spec, work, own_key, person.name)
     if isinstance(considered, Job):
-        return considered, []
-    spec, warnings, work = considered
-    return operations.enter(services, spec, key, user, warnings, work)
+        return {"job": rendering.job_view(considered), "warnings": remarks}
+    job, warnings = operations.enter(
+        services, considered.spec, own_key, person.name, considered.warnings, work
+    )
+    return {"job": rendering.job_view(job), "warnings": remarks + warnings}
 
 
 def flatten(request: UnitJob) -> NewUnits:
