@@ -138,6 +138,7 @@ async def retry(services: Services, job: Job, key: str | None) -> tuple[Job, lis
     async with services.pruning:
         job = services.reload(job)
     if key and key == job.retry_key:
+        services.ledger.check_in_place()
         return job, []
     if job.status.state is State.SUCCEEDED:
         return job, [f"{job.name} has nothing to retry: all its tasks succeeded"]

@@ -77,6 +77,7 @@ def consider(
 def add(services: Services, job: Job, work: Work, key: str | None) -> list[str]:
     terms_of(services, job)
     if key and units.was_added(services.db, job.id, key):
+        services.ledger.check_in_place()
         return []
     if not job.status.takes_work:
         state = "ending" if job.status.state is State.RUNNING else job.status.state

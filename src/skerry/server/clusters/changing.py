@@ -180,4 +180,6 @@ def _commit(services: Services, draft: _Draft, note: str, key: str | None) -> Cl
             raise services.home.full_disk_error()
         with services.ledger.change() as change:
             clusters.add_revision(change.db, draft.name, draft.definition, note, key, change.now)
+    else:
+        services.ledger.check_in_place()
     return clusters.find(services.db, draft.name)
