@@ -1,7 +1,9 @@
 """Turning spans in the store into work for a runner."""
 
+import os
 from functools import partial
 from sqlite3 import Connection
+from typing import BinaryIO
 
 from skerry.home import Home
 from skerry.model.errors import BadInput
@@ -12,7 +14,7 @@ from skerry.model.task_terms import TaskTerms
 from skerry.model.work import Span
 from skerry.node.containers import pool_files
 from skerry.node.protocol import Assign, Bind, Launch, UnitTerms
-from skerry.node.rights import Account, own_name
+from skerry.node.rights import own_name
 from skerry.node.submitters import submitter_named
 from skerry.node.units import payloads
 from skerry.policy.user_contexts import confine
@@ -27,19 +29,18 @@ def assignment(db: Connection, home: Home, spans: list[Span], directory: str) ->
     """Also writes the inputs of work units to that directory."""
     keys = dict.fromkeys((span.job, span.group) for span in spans)
     launches = {key: launch_for(db, home, *key, directory) for key in keys}
-    for span in spans:
-        if launches[span.job, span.group].units:
-            write_payloads(db, span, directory)
+    if of_units := [span for span in spans if launches[span.job, span.group].units]:
+        os.makedirs(directory, exist_ok=True)
+    for span in of_units:
+        # In place, since the runner opens none before it has been sent the span.
+        with open(f"{directory}/{span.id}", "wb") as file:
+            write_payloads(db, span, file)
     return Assign(list(launches.values()), spans)
 
 
-def write_payloads(
-    db: Connection, span: Span, directory: str, reader: Account | None = None
-) -> None:
+def write_payloads(db: Connection, span: Span, file: BinaryIO) -> None:
     sources = map(payloads.Source._make, units.of_span(db, span))
-    payloads.write(
-        f"{directory}/{span.id}", sources, partial(units.results_at, db, span.job), reader
-    )
+    payloads.write(file, sources, partial(units.results_at, db, span.job))
 
 
 def launch_for(db: Connection, home: Home, job_id: int, group: int, directory: str) -> Launch:

@@ -28,6 +28,7 @@ from skerry.node.protocol import Assign, Cancel, Launch, Recall
 from skerry.node.runtime import AttemptId, Refusing, Runtime
 from skerry.node.scratch.runtime import Surroundings, with_scratch
 from skerry.node.units.runtime import Owner, UnitRuntime, WithoutImage
+from skerry.node.units.spare_directories import SpareDirectories
 from skerry.policy.fitting import plan
 from skerry.policy.line import Line, share_of
 
@@ -50,6 +51,7 @@ class Scheduler:
         self._processes = ProcessHost(runner, self._children)
         self._images = Images(self._children)
         self._wardens = Wardens(self._directory, self._children)
+        self._spares = SpareDirectories(f"{self._directory}/units")
         self._line: Line[Lane] = Line()
         self._lanes: dict[int, dict[int, Lane]] = {}
         self._capacity = self._free = Room(0, 0)
@@ -291,6 +293,7 @@ class Scheduler:
             record=self._record,
             has_more=lambda: bool(lane.queued) and not self._draining,
             on_hosts_gone=lambda: self._forget_if_done(lane),
+            spares=self._spares,
         )
 
     def _equip(self, lane: Lane, runtime: Runtime) -> None:

@@ -13,8 +13,10 @@ from skerry.engines.slurm.site import Site
 from skerry.model.errors import BadInput
 from skerry.node.rights import acting_as
 from skerry.node.spool import Spool
+from skerry.node.user_files import give
 from skerry.store import spans, task_ranges, units
 from skerry.store.jobs import Job
+from skerry.whole_files import replacing
 
 
 class Supply:
@@ -30,8 +32,12 @@ class Supply:
         fresh = [span for span in known.spans if span.id not in self._written]
         if fresh:
             self._spool.create()
+            os.makedirs(self._spool.payloads, exist_ok=True)
         for span in fresh:
-            write_payloads(self._db, span, self._spool.payloads, self._spool.owner)
+            # A worker may be reading what an earlier server wrote.
+            with replacing(f"{self._spool.payloads}/{span.id}", sync=False) as file:
+                give(self._spool.owner, file.fileno())
+                write_payloads(self._db, span, file)
         self._written = {span.id for span in known.spans}
         if self._site is None:
             self._shared.clear()  # The cluster may have been started anew.

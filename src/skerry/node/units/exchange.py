@@ -11,6 +11,7 @@ from skerry.model.values import check_size, checked_text
 from skerry.model.work import Product
 from skerry.node.protocol import Bind
 from skerry.node.units.payloads import Payload
+from skerry.node.units.spare_directories import SpareDirectories
 
 _MOUNT, _WORK_MOUNT = "/.skerry-unit", "/skerry-work"
 _FILES = {
@@ -31,9 +32,12 @@ class Exchange:
         self._directory, self._in_container = directory, in_container
         self.work = f"{directory}.work" if has_files else None
         self.socket = f"{directory}/{_SOCKET}"
-        for each in filter(None, (directory, self.work)):
+        self._make()
+
+    def _make(self) -> None:
+        for each in filter(None, (self._directory, self.work)):
             os.makedirs(each)
-            if in_container:
+            if self._in_container:
                 os.chmod(each, 0o777)  # For the image's own user. The parent keeps others out.
 
     @property
@@ -96,3 +100,17 @@ class Exchange:
         if stat.S_ISREG(os.lstat(path).st_mode):
             return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         raise OSError(0, f"${variable} is not a plain file")
+
+
+class BorrowedExchange(Exchange):
+    """For a plain process with no files. A container's mount would follow the directory."""
+
+    def __init__(self, spares: SpareDirectories) -> None:
+        self._spares = spares
+        super().__init__(spares.take(), in_container=False, has_files=False)
+
+    def _make(self) -> None:
+        pass
+
+    def remove(self) -> None:
+        self._spares.give_back(self._directory)

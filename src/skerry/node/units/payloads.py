@@ -8,11 +8,7 @@ all of it, so the file can always be written again.
 import json
 import os
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
-
-from skerry.node.rights import Account
-from skerry.node.user_files import give
-from skerry.whole_files import replacing
+from typing import BinaryIO, NamedTuple
 
 _TRAILER_BYTES = 8
 
@@ -37,36 +33,30 @@ class Payload(NamedTuple):
 
 
 def write(
-    path: str,
-    units: Iterable[Source],
-    results: Callable[[int], Iterable[str] | None],
-    reader: Account | None = None,
+    file: BinaryIO, units: Iterable[Source], results: Callable[[int], Iterable[str] | None]
 ) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with replacing(path, sync=False) as file:
-        give(reader, file.fileno())
-        shared: dict[str | int | None, tuple[int, int]] = {}
-        table, end = {}, 0
+    shared: dict[str | int | None, tuple[int, int]] = {}
+    table, end = {}, 0
 
-        def put(pieces: Iterable[str]) -> tuple[int, int]:
-            nonlocal end
-            size = sum(file.write(piece.encode()) for piece in pieces)
-            end += size
-            return size, end - size
+    def put(pieces: Iterable[str]) -> tuple[int, int]:
+        nonlocal end
+        size = sum(file.write(piece.encode()) for piece in pieces)
+        end += size
+        return size, end - size
 
-        for unit in units:
-            if unit.settings not in shared:
-                shared[unit.settings] = put([unit.settings])
-            if unit.reads not in shared:
-                texts = () if unit.reads is None else results(unit.reads)
-                shared[unit.reads] = put(() if texts is None else _as_list(texts))
-            table[unit.task] = [
-                unit.id,
-                shared[unit.settings],
-                put([unit.input]),
-                shared[unit.reads],
-            ]
-        file.write(json.dumps(table).encode() + end.to_bytes(_TRAILER_BYTES))
+    for unit in units:
+        if unit.settings not in shared:
+            shared[unit.settings] = put([unit.settings])
+        if unit.reads not in shared:
+            texts = () if unit.reads is None else results(unit.reads)
+            shared[unit.reads] = put(() if texts is None else _as_list(texts))
+        table[unit.task] = [
+            unit.id,
+            shared[unit.settings],
+            put([unit.input]),
+            shared[unit.reads],
+        ]
+    file.write(json.dumps(table).encode() + end.to_bytes(_TRAILER_BYTES))
 
 
 class Payloads:
