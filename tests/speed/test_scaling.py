@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 
+from skerry.engines.local import engine
 from skerry.home import Home
 from skerry.model.queues import Terms
 from skerry.model.spec import JobSpec
@@ -157,6 +158,51 @@ def test_a_backlog_goes_to_the_runner_in_pieces(services):
     for tasks in (*[1] * 60, *[2000] * 5):
         submit(services, JobSpec(command=["true"], task_count=tasks))
     assert [len(message.spans) for message in feed(services, runners_link())] == [50, 13, 2]
+
+
+def during(services, action):
+    """Of the engine's loop, with a runner that takes whatever it is sent."""
+
+    async def run():
+        services.local._link = mock.Mock(last_span=0, sent=mock.AsyncMock())
+        running = asyncio.create_task(services.local.run())
+        try:
+            async with asyncio.timeout(60):
+                return await action(services.local._link)
+        finally:
+            running.cancel()
+
+    return asyncio.run(run())
+
+
+def test_a_rush_that_outruns_the_engine_keeps_no_job_from_the_runner_for_long(
+    services, monkeypatch
+):
+    behind, has_ended = [], asyncio.Event()
+
+    async def goes_on():
+        behind.append(spans.newest_id(services.db) - services.local._link.last_span)
+        if len(behind) == 12:
+            has_ended.set()
+            await asyncio.Future()
+        for _ in range(100):
+            submit(services)
+
+    monkeypatch.setattr(services.ledger.rush, "passed", goes_on)
+    monkeypatch.setattr(engine, "time", SimpleNamespace(monotonic=lambda: len(behind) / 2))
+    submit(services)
+    during(services, lambda _: has_ended.wait())
+    assert 0 < max(behind) <= 200
+
+
+def test_the_runner_has_a_job_before_it_is_asked_why_that_waits(services, monkeypatch):
+    async def ask(link):
+        link.ask_standing = mock.AsyncMock(side_effect=lambda _: link.last_span)
+        return await services.local.standing(last.id)
+
+    *_, last = (submit(services) for _ in range(300))
+    monkeypatch.setattr(engine, "_ANSWER_SECONDS", 60)
+    assert during(services, ask) == spans.newest_id(services.db)
 
 
 def test_only_a_rush_of_submissions_makes_the_engine_wait(monkeypatch):

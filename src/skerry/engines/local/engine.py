@@ -10,6 +10,7 @@ from contextlib import suppress
 from skerry import home as homes
 from skerry.engines.launches import assignment
 from skerry.engines.local import recovery
+from skerry.engines.local.lateness import Lateness
 from skerry.engines.local.link import RunnerLink, start_runner
 from skerry.engines.local.restarts import Restarts
 from skerry.model.errors import SkerryError
@@ -42,6 +43,7 @@ class LocalEngine:
         self._cancels_sent: set[int] = set()
         self._recalls_sent: dict[int, int] = {}
         self._restarts = Restarts()
+        self._lateness = Lateness()
         self.trouble: str | None = None
         self._news = asyncio.Event()
         ledger.listen(lambda _: self._news.set())
@@ -73,7 +75,8 @@ class LocalEngine:
                 await asyncio.sleep(_BREATH_SECONDS if was_long else 0)
             else:
                 await self._news.wait()
-            await self._ledger.rush.passed()
+            if not self._is_late():
+                await self._ledger.rush.passed()
 
     async def close(self) -> None:
         if self._link is None:
@@ -103,6 +106,8 @@ class LocalEngine:
         await wait_until(lambda: bool(self.runner_pid or self.trouble), _ANSWER_SECONDS)
         # `run` may be sitting out a rush. The runner announces its results before it answers.
         self._catch_up()
+        self._lateness.due = spans.newest_id(self._ledger.db)
+        await wait_until(lambda: not self._is_late(), _ANSWER_SECONDS)
         standing = await self._ask(job)
         self._catch_up()
         return standing
@@ -204,8 +209,14 @@ class LocalEngine:
             payloads = self._home.runner_payloads(runner)
             link.send(assignment(self._ledger.db, self._home, fresh, payloads))
         # What was passed over never comes to this runner, and need not be looked at again.
-        link.last_span = fresh[-1].id if fresh else spans.newest_id(self._ledger.db)
+        newest = spans.newest_id(self._ledger.db)
+        link.last_span = fresh[-1].id if fresh else newest
+        self._lateness.note(newest, time.monotonic())
         return bool(fresh)
+
+    def _is_late(self) -> bool:
+        link = None if self.trouble else self._link
+        return bool(link and link.is_open and link.last_span < self._lateness.due)
 
     def _runner_is_gone(self) -> bool:
         return not homes.is_locked(self._home.runner_lock)

@@ -1,0 +1,58 @@
+"""A repeated request writes nothing, so it has to look for itself that the store is still there."""
+
+import asyncio
+import os
+from contextlib import closing
+
+import pytest
+
+from skerry.home import Home
+from skerry.model.errors import SkerryError
+from skerry.model.spec import JobSpec
+from skerry.model.units import Work, validated
+from skerry.node.machine import survey
+from skerry.server import operations, unit_operations
+from skerry.server.clusters import changing
+from skerry.server.identity.person import Person
+from skerry.server.services import Services
+from skerry.store import database, jobs
+from support.admin import pool, template
+
+ME = Person("root", os.getuid(), is_admin=True)
+TRUE = JobSpec(command=["true"])
+
+
+def submitting(services):
+    return lambda: operations.submit(services, TRUE, "key", ME.name)
+
+
+def adding_work(services):
+    plan = {"work": {"id": "a", "command": ["true"]}, "open_seconds": 60}
+    read = unit_operations.read({"job": {"has_units": True}, "plan": plan})
+    job = jobs.by_id(services.db, unit_operations.receive(services, ME, *read, None)["job"]["id"])
+    work = validated(Work, {"id": "b", "command": ["true"]})
+    return lambda: unit_operations.add(services, job, work, "key")
+
+
+def retrying(services):
+    job, _ = operations.submit(
+        services, TRUE.model_copy(update={"starts_cancelled": True}), None, ME.name
+    )
+    return lambda: asyncio.run(operations.retry(services, job, "key"))
+
+
+def importing_a_cluster(services):
+    edit = changing.ClusterEdit(source={"template": template(pool("hpc")), "path": "a.txt"})
+    return lambda: asyncio.run(changing.import_template(services, "a", edit, False, "key"))
+
+
+@pytest.mark.parametrize("prepare", [submitting, adding_work, retrying, importing_a_cluster])
+def test_no_repeat_is_acknowledged_from_a_store_that_has_been_deleted(tmp_path, prepare):
+    (home := Home(str(tmp_path))).create()
+    with closing((services := Services(home, survey())).ledger):
+        request = prepare(services)
+        request()
+        request()
+        os.unlink(database.path_of(home))
+        with pytest.raises(SkerryError, match="was deleted or replaced"):
+            request()
