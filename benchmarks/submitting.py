@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -33,8 +34,8 @@ def no_op(**settings: object) -> Job:
     return Job(WorkUnit(command=["true"], returns_result=False), **settings)
 
 
-def one_by_one(client: Client) -> list[SubmittedJob]:
-    return [client.submit(no_op()) for _ in range(JOBS)]
+def one_by_one(client: Client, **settings: object) -> list[SubmittedJob]:
+    return [client.submit(no_op(**settings)) for _ in range(JOBS)]
 
 
 def together(client: Client) -> list[SubmittedJob]:
@@ -45,11 +46,31 @@ def together(client: Client) -> list[SubmittedJob]:
 def rate(submit: Callable[[Client], list[SubmittedJob]]) -> float:
     """The jobs run meanwhile, on the same cores."""
     seconds, jobs = timed(submit, Client())
+    check_all_succeed(jobs)
+    return JOBS / seconds
+
+
+def rate_with_no_runs() -> float:
+    with first_job(client := Client()) as first:
+        seconds, jobs = timed(partial(one_by_one, after=[first]), client)
+    check_all_succeed(jobs)
+    return JOBS / seconds
+
+
+@contextmanager
+def first_job(client: Client) -> Iterator[SubmittedJob]:
+    """It ends with the block."""
+    os.mkfifo(go := Path("go"))
+    yield client.submit(Job(WorkUnit(command=["cat", go], returns_result=False)))
+    go.write_text("")
+    go.unlink()
+
+
+def check_all_succeed(jobs: list[SubmittedJob]) -> None:
     jobs[-1].wait()
     until(lambda: not Api().jobs(states=["queued", "running"], limit=1))
     if [job["state"] for job in Api().jobs(limit=JOBS)] != ["succeeded"] * JOBS:
         raise RuntimeError("not every job has succeeded")
-    return JOBS / seconds
 
 
 def bare_rate() -> float:
@@ -59,14 +80,10 @@ def bare_rate() -> float:
 
 def link_milliseconds() -> float:
     """The whole chain waits behind a first job, so that no submission is timed."""
-    client, go = Client(), Path("go")
-    os.mkfifo(go)
-    last = client.submit(Job(WorkUnit(command=["cat", go], returns_result=False)))
-    for _ in range(LINKS):
-        last = client.submit(no_op(after=[last]))
-    go.write_text("")
+    with first_job(client := Client()) as last:
+        for _ in range(LINKS):
+            last = client.submit(no_op(after=[last]))
     seconds, _ = timed(last.result)
-    go.unlink()
     return 1000 * seconds / LINKS
 
 
@@ -90,11 +107,13 @@ def idle_milliseconds() -> float:
 def measure() -> Iterator[Row]:
     with new_home():
         Client().submit(no_op()).result()
-        sides = (partial(rate, one_by_one), partial(rate, together), bare_rate)
-        singly, in_sets, bare = in_turns(sized(2, 5), *sides)
+        sides = (partial(rate, one_by_one), rate_with_no_runs, partial(rate, together), bare_rate)
+        singly, unhindered, in_sets, bare = in_turns(sized(2, 5), *sides)
         bare_peer = Sample(bare, "jobs/s", "A server that only stores each")
         measure = f"{JOBS:,} jobs from a loop of `client.submit`"
         yield row(measure, Sample(singly, "jobs/s"), bare_peer, at_least(500, "jobs/s"))
+        measure = "The same, while all wait for an earlier job"
+        yield row(measure, Sample(unhindered, "jobs/s"), bare_peer)
         measure = "The same through `client.submit_together`"
         yield row(measure, Sample(in_sets, "jobs/s"), target=at_least(500, "jobs/s"))
         links = Sample([link_milliseconds() for _ in range(TURNS)], "ms")
