@@ -32,9 +32,8 @@ class Exchange:
         self._directory, self._in_container = directory, in_container
         self.work = f"{directory}.work" if has_files else None
         self.socket = f"{directory}/{_SOCKET}"
-        self._make()
 
-    def _make(self) -> None:
+    def make(self) -> None:
         for each in filter(None, (self._directory, self.work)):
             os.makedirs(each)
             if self._in_container:
@@ -108,9 +107,6 @@ class BorrowedExchange(Exchange):
     def __init__(self, spares: SpareDirectories) -> None:
         self._spares = spares
         super().__init__(spares.take(), in_container=False, has_files=False)
-
-    def _make(self) -> None:
-        pass
 
     def remove(self) -> None:
         self._spares.give_back(self._directory)

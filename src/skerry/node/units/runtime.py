@@ -141,6 +141,7 @@ class UnitRuntime:
             return Program(start, BorrowedExchange(self._owner.spares), self.hosts.retire)
         directory = f"{self._directory}/unit.{next(self._serials)}"
         exchange = Exchange(directory, bool(self._launch.image), start.has_files)
+        exchange.make()
         return Program(start, exchange, self.hosts.retire)
 
     def _sample_later(self) -> None:
