@@ -6,17 +6,15 @@ from contextlib import closing
 
 import pytest
 
-from skerry.home import Home
 from skerry.model.errors import SkerryError
 from skerry.model.spec import JobSpec
 from skerry.model.units import Work, validated
-from skerry.node.machine import survey
 from skerry.server import operations, unit_operations
 from skerry.server.clusters import changing
 from skerry.server.identity.person import Person
-from skerry.server.services import Services
 from skerry.store import database, jobs
 from support.admin import pool, template
+from support.services import new_services
 
 ME = Person("root", os.getuid(), is_admin=True)
 TRUE = JobSpec(command=["true"])
@@ -48,11 +46,10 @@ def importing_a_cluster(services):
 
 @pytest.mark.parametrize("prepare", [submitting, adding_work, retrying, importing_a_cluster])
 def test_no_repeat_is_acknowledged_from_a_store_that_has_been_deleted(tmp_path, prepare):
-    (home := Home(str(tmp_path))).create()
-    with closing((services := Services(home, survey())).ledger):
+    with closing((services := new_services(tmp_path)).ledger):
         request = prepare(services)
         request()
         request()
-        os.unlink(database.path_of(home))
+        os.unlink(database.path_of(services.home))
         with pytest.raises(SkerryError, match="was deleted or replaced"):
             request()

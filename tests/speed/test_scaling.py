@@ -13,29 +13,26 @@ from unittest import mock
 import pytest
 
 from skerry.engines.local import engine
-from skerry.home import Home
 from skerry.model.queues import Terms
 from skerry.model.spec import JobSpec
 from skerry.model.states import Cause, State
 from skerry.model.units import UnitJob
 from skerry.model.work import Ended, JournalPosition, Product, Started, Withdrawn
 from skerry.node import journal
-from skerry.node.machine import survey
 from skerry.server import log_files, operations, unit_operations
 from skerry.server.identity.person import Person
 from skerry.server.routes import units as unit_routes
-from skerry.server.services import Services
 from skerry.store import cursors, jobs, queues, rush, spans
 from skerry.store.jobs import Selection
 from skerry.store.ledger import Ledger
+from support.services import new_services
 
 TRUE = JobSpec(command=["true"])
 ME = Person("root", os.getuid(), is_admin=True)
 
 
 def services_in(root):
-    (home := Home(str(root))).create()
-    services = Services(home, survey())
+    services = new_services(root)
     services.db.execute("PRAGMA synchronous = OFF")
     with services.ledger.change() as change:
         cursors.save(change.db, 1, JournalPosition())
@@ -92,7 +89,7 @@ def listing(**selection):
 
 
 def runners_link():
-    return mock.Mock(last_span=0)
+    return mock.Mock(last_span=0, sent=mock.AsyncMock())
 
 
 def feed(services, link):
@@ -164,7 +161,7 @@ def during(services, action):
     """Of the engine's loop, with a runner that takes whatever it is sent."""
 
     async def run():
-        services.local._link = mock.Mock(last_span=0, sent=mock.AsyncMock())
+        services.local._link = runners_link()
         running = asyncio.create_task(services.local.run())
         try:
             async with asyncio.timeout(60):

@@ -15,14 +15,12 @@ from skerry.client import transport
 from skerry.client.api import new_key
 from skerry.client.endpoints import HomeEndpoint
 from skerry.client.units import unit_job
-from skerry.home import Home
-from skerry.node.machine import survey
 from skerry.server.app import create_app
 from skerry.server.identity.door import Door
-from skerry.server.services import Services
 from skerry.server.shortcut import ShortcutProtocol
 from skerry.server.unit_operations import SMALL_JOB_BYTES
 from skerry.store import database, jobs
+from support.services import new_services
 
 # The server hides it too.
 pytestmark = pytest.mark.filterwarnings(
@@ -32,8 +30,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 @pytest.fixture
 def services(tmp_path):
-    (home := Home(str(tmp_path))).create()
-    with closing((made := Services(home, survey())).ledger):
+    with closing((made := new_services(tmp_path)).ledger):
         yield made
 
 

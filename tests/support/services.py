@@ -1,0 +1,11 @@
+"""The server's parts in this process, with no socket and no runner."""
+
+from skerry.home import Home
+from skerry.node.machine import survey
+from skerry.server.services import Services
+
+
+def new_services(root):
+    """The caller closes its ledger."""
+    (home := Home(str(root))).create()
+    return Services(home, survey())
